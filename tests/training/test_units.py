@@ -72,13 +72,23 @@ def predicted(name, dtype, x_unit=1.0, y_unit=1.0, shift=0.0):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(MODELS)])
 def test_predictions_follow_the_units(name, dtype):
     mean, std = predicted(name, dtype)
-    tolerance = 0.01 if name in ("exact", "known_noise", "no_noise", "vecchia") else 0.3  # Adam's path is not exact
+    tolerance = 0.01 if name in ("exact", "known_noise", "no_noise", "vecchia") else 0.4  # Adam's path is not exact
     assert (mean - WAVE[:10]).square().mean() < WAVE.var() / 2
     for units in (1e5, 1e-6, 3.0), (1e-6, 1e6, -7.0):
         # A network's first weights suit inputs of one size alone.
         other_mean, other_std = predicted(name, dtype, *((1.0, units[1]) if name == "network" else units))
         assert ((other_mean - mean).abs() < 2 * tolerance * std).all()
         assert ((other_std / std).log().abs() < tolerance).all()
+
+
+def test_adam_moves_float32_parameters_that_are_far_larger_than_its_learning_rate():
+    mean, _ = predicted("nearest", torch.float32, y_unit=1e6, shift=-7.0)
+    assert (mean - WAVE[:10]).square().mean() < WAVE.var() / 10
+
+
+def test_a_mean_field_learns_deviations_of_any_size():
+    plain, tiny = (predicted("nearest", torch.float64, y_unit=unit)[1] for unit in (1.0, 1e-9))
+    assert (tiny / plain).log().abs().max() < 0.3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

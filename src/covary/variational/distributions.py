@@ -120,7 +120,8 @@ class MeanFieldVariationalDistribution(_VariationalDistribution):
 
     @property
     def variational_stddev(self) -> Tensor:
-        return self._variational_stddev.abs().clamp_min(1e-8)
+        # The floor only keeps the variance above zero: an unwhitened q(u) is in the targets' units, however small.
+        return self._variational_stddev.abs().clamp_min(torch.finfo(self._variational_stddev.dtype).tiny ** 0.5)
 
     def forward(self) -> MultivariateNormal:
         return MultivariateNormal(self.variational_mean, Diagonal(self.variational_stddev.square()))

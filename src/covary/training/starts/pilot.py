@@ -24,6 +24,8 @@ from covary.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoi
 from covary.mlls import ExactMarginalLogLikelihood
 from covary.models import ExactGP
 from covary.solvers import Cholesky
+from covary.training.jitter import has_default_jitter
+from covary.variational import LMCVariationalStrategy
 from covary.variational.fitting import distribution_of
 from covary.variational.strategy import strategies_of
 
@@ -70,6 +72,10 @@ def pilot_of(source: Any, inputs: tuple[Tensor, ...], targets: Tensor, known_noi
                 undo.callback(vars(kernel).update, _covary_approximates=True, training=kernel.training)
                 vars(kernel).update(_covary_approximates=False, training=False)  # or it would add a trace term
                 kernel.update_added_loss_term(TERM_NAME, None)
+        for mixer in source.modules():
+            if isinstance(mixer, LMCVariationalStrategy) and has_default_jitter(mixer):
+                undo.callback(setattr, mixer, "jitter_val", None)
+                mixer.jitter_val = 0.0  # it is not yet scaled to the targets, and would swamp small ones
         for parameter in unused:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)

@@ -121,8 +121,10 @@ class Stepper:
             for q, (mean, root) in self.prepared:
                 q._covary_assign(mean, root)
             before = [p.clone() for p in self.parameters]
+            for p in self.parameters:  # Adam steps from zero, since a large float32 value would round its step away
+                p.zero_()
             self.adam.step()
             for p, old in zip(self.parameters, before, strict=True):
                 # Softplus is linear for large values, which should move in proportion to their size.
                 scale = self.scales.get(id(p), old.clamp_min(1) if id(p) in self.constrained else 1)
-                p.copy_(torch.where(old.isfinite(), old + (p - old) * scale, old))
+                p.copy_(torch.where(old.isfinite(), old + p * scale, old))
