@@ -11,6 +11,8 @@ from support.small_fits import PREDICTORS, X, Y, frozen, model, resource
 import covary
 from covary.sklearn import GPRegressor
 
+SLOW, LONGEST = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+
 
 def growth(action, count):
     """Live objects and resident bytes that ``count`` calls add, after a tenth as many."""
@@ -30,7 +32,7 @@ def growth(action, count):
 
 
 @PREDICTORS
-@pytest.mark.parametrize("count", [60, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [60, pytest.param(10_000, marks=SLOW), pytest.param(100_000, marks=LONGEST)])
 def test_predictions_do_not_grow_memory(make, count, inputs):
     predictor = make(inputs)
     objects, resident = growth(lambda i: predictor(torch.rand((1, 5, 70)[i % 3], 3)), count)
@@ -42,7 +44,7 @@ def test_predictions_do_not_grow_memory(make, count, inputs):
     [lambda: covary.fit(model(), max_iterations=3), lambda: GPRegressor("linear").fit(X, Y), lambda: frozen(None)],
     ids=["model", "estimator", "freeze"],
 )
-@pytest.mark.parametrize("count", [4, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(150, marks=SLOW), pytest.param(1000, marks=LONGEST)])
 def test_fits_and_freezes_do_not_grow_memory(fit, count):
     objects, resident = growth(lambda i: fit(), count)
     assert objects < min(count, 100) and resident < 2**23

@@ -109,7 +109,7 @@ def as_table(found: dict[str, Estimate]) -> list[str]:
 def _rows(name: str, estimate: Estimate) -> Iterator[tuple[str, str]]:
     values, errors = (tensor.squeeze().numpy() for tensor in estimate)
     for index, value in np.ndenumerate(values):
-        yield name + (str(list(index)) if index else ""), _with_error(value, errors[index])
+        yield name + (str(list(index)) if index else ""), _with_error(value, float(errors[index]))
 
 
 def _with_error(value: float, error: float) -> str:
