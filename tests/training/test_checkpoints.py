@@ -58,6 +58,10 @@ def test_a_checkpoint_of_version_1_resumes_to_the_result_of_its_day_or_a_better_
         assert floors and all(floor.item() == pytest.approx(1e-4) for floor in floors)
         return
     assert report.objective == pytest.approx(version1[name]["objective"], abs=1e-3)
+    if name == "network":  # before batch normalization, a bias's gradient is rounding alone, which Adam follows
+        drifting = dict.fromkeys(["features.0.bias", "features.1.running_mean"], 0)
+        torch.testing.assert_close(arguments[0].state_dict() | drifting, version1[name]["state_dict"] | drifting)
+        return
     torch.testing.assert_close(prediction(name, arguments[0]), version1[name]["prediction"], rtol=1e-2, atol=1e-3)
 
 
