@@ -70,14 +70,14 @@ def sgpr(count: int, shared: bool) -> Fit:
 
 def variational(count: int, shared: bool) -> Fit:
     model = svgp(covary, problem(INDUCING, seed=2)[0]).double()
-    options = {"batch_size": BATCH, "max_iterations": 4 * math.ceil(count / BATCH), "distributed": shared}
+    options = {"batch_size": BATCH, "max_iterations": 15 * math.ceil(count / BATCH), "distributed": shared}
     return timed(model, *shard(count, shared), test=problem(1000, seed=1), **options)
 
 
 CASES = {
     "vecchia": (vecchia, 50_000, "Vecchia, {:,} points, 60 neighbors, to convergence"),
     "sgpr": (sgpr, 60_000, f"SGPR, {{:,}} points, {INDUCING} inducing, 30 iterations"),
-    "svgp": (variational, 400_000, f"SVGP, {{:,}} points, {INDUCING} inducing, 4 epochs in batches of {BATCH:,}"),
+    "svgp": (variational, 400_000, f"SVGP, {{:,}} points, {INDUCING} inducing, 15 epochs in batches of {BATCH:,}"),
 }
 
 
