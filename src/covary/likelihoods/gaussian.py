@@ -235,7 +235,24 @@ class GaussianLikelihood(_GaussianLikelihoodBase):
         self.noise_covar.initialize(raw_noise=value)
 
 
-class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
+class SecondNoise:
+    """The learned noise that a likelihood may add to its known one."""
+
+    second_noise_covar: Any
+
+    @property
+    def second_noise(self) -> Tensor | float:
+        """The learned variance ``[*batch, 1]``, or ``[*batch, t]`` for tasks; 0 without ``learn_additional_noise``."""
+        return 0.0 if self.second_noise_covar is None else self.second_noise_covar.noise
+
+    @second_noise.setter
+    def second_noise(self, value: Tensor | float) -> None:
+        if self.second_noise_covar is None:
+            raise RuntimeError("There is no second_noise to set without learn_additional_noise=True.")
+        self.second_noise_covar.initialize(noise=value)
+
+
+class FixedNoiseGaussianLikelihood(SecondNoise, _GaussianLikelihoodBase):
     """``y_i = f_i + e_i``, with independent ``e_i ~ N(0, noise_i)`` of known variances.
 
     At test points, pass theirs as ``likelihood(prediction, noise=...)``.
@@ -281,17 +298,6 @@ class FixedNoiseGaussianLikelihood(_GaussianLikelihoodBase):
         known = self.noise_covar.noise
         value = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else known.dtype, device=known.device)
         self.noise_covar.set_noise(value if value.dim() else value.expand_as(known).clone())
-
-    @property
-    def second_noise(self) -> Tensor | float:
-        """The learned variance ``[*batch, 1]``, or 0 without ``learn_additional_noise``."""
-        return 0.0 if self.second_noise_covar is None else self.second_noise_covar.noise
-
-    @second_noise.setter
-    def second_noise(self, value: Tensor | float) -> None:
-        if self.second_noise_covar is None:
-            raise RuntimeError("There is no second_noise to set without learn_additional_noise=True.")
-        self.second_noise_covar.initialize(noise=value)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         if self.second_noise_covar is None:

@@ -19,6 +19,7 @@ from covary.distributions.base_distributions import Independent, Normal
 from covary.errors import ShapeError
 from covary.likelihoods.gaussian import (
     GaussianLikelihood,
+    SecondNoise,
     _GaussianLikelihoodBase,
     check_noise_keywords,
     noise_variances,
@@ -226,7 +227,7 @@ class MultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         return self._covary_task_block().tensor
 
 
-class FixedNoiseMultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
+class FixedNoiseMultitaskGaussianLikelihood(SecondNoise, _MultitaskGaussianLikelihoodBase):
     """``y_ia = f_ia + e_ia`` for t tasks, with independent ``e_ia ~ N(0, noise_ia)`` of known variances.
 
     At test points, pass theirs as ``likelihood(prediction, noise=...)``.
@@ -282,17 +283,6 @@ class FixedNoiseMultitaskGaussianLikelihood(_MultitaskGaussianLikelihoodBase):
         if value.dim() < 2 or value.shape[-1] != self.num_tasks:
             raise ShapeError(f"noise must be [..., points, {self.num_tasks}], but has shape {tuple(value.shape)}.")
         self.noise_covar.set_noise(value)
-
-    @property
-    def second_noise(self) -> Tensor | float:
-        """The learned variances ``[*batch, t]``, or 0 without ``learn_additional_noise``."""
-        return 0.0 if self.second_noise_covar is None else self.second_noise_covar.noise
-
-    @second_noise.setter
-    def second_noise(self, value: Tensor | float) -> None:
-        if self.second_noise_covar is None:
-            raise RuntimeError("There is no second_noise to set without learn_additional_noise=True.")
-        self.second_noise_covar.initialize(noise=value)
 
     def _shaped_noise_covar(  # type: ignore[override]
         self, shape: torch.Size, add_noise: Any = True, interleaved: Any = True, *params: Any, **kwargs: Any
